@@ -56,6 +56,7 @@ def reports(tmp_path_factory):
     return {name: [printed[name] for printed in by_rank] for name in EXAMPLES}
 
 
+@slow
 def test_samplers_make_one_draw_for_all_ranks_that_is_new_each_epoch_and_resumes(reports):
     (balanced, sampled), other = reports["balanced_sampling"]
     assert other == [balanced, sampled]
@@ -69,6 +70,7 @@ def test_samplers_make_one_draw_for_all_ranks_that_is_new_each_epoch_and_resumes
         assert report["resume is exact"]
 
 
+@slow
 def test_a_60_40_split_has_equal_steps_every_sample_once_and_the_whole_batchs_gradient(reports):
     (fast,), (slow,) = reports["uneven_ranks"]
     assert len(fast["batch sizes"]) == len(slow["batch sizes"]) == 11
@@ -77,6 +79,7 @@ def test_a_60_40_split_has_equal_steps_every_sample_once_and_the_whole_batchs_gr
     assert max(fast["gradient error"], slow["gradient error"]) < 1e-5
 
 
+@slow
 def test_one_rank_stops_both_and_they_compute_the_same_metric(reports):
     (first,), (second,) = reports["early_stopping"]
     assert (first["asked to stop"], second["asked to stop"]) == (True, False)
@@ -85,6 +88,7 @@ def test_one_rank_stops_both_and_they_compute_the_same_metric(reports):
     assert first["metric"] == second["metric"] == pytest.approx(first["metric in one process"], rel=1e-6)
 
 
+@slow
 def test_float_features_are_normalized_counted_and_shuffled_anew_each_epoch(reports):
     by_rank = reports["tabular_features"]
     epochs = [report for each in by_rank for report in each]

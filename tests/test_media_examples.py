@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 
+from tests.full import slow
 from tests.processes import ROOT
 
 
@@ -30,6 +31,7 @@ def test_the_image_job_learns_from_crops_that_are_new_in_each_epoch(run):
     assert len({epoch["brightness"] for epoch in epochs}) == 4
 
 
+@slow
 def test_the_speech_job_keeps_to_its_budget_with_little_padding(run):
     batches = run("speech_budget.py")
     assert sum(batch["clips"] for batch in batches) == 200

@@ -90,6 +90,7 @@ def test_a_reader_process_delivers_every_sample_and_resumes_after_a_move(tmp_pat
     assert ids_of(second) == ids_of(batches[3:])
 
 
+@slow
 def test_pictures_are_decoded_in_a_reader_process(tmp_path, readers):
     colours = [(20 * n, 255 - 20 * n, 7) for n in range(12)]
     (tmp_path / "raw").mkdir()

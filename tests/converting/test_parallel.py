@@ -61,6 +61,7 @@ def test_one_file_is_shared_by_the_workers_and_their_count_changes_nothing(tiny,
     assert len({one["pid"] for one in ss.open(tmp_path / "pids")} - {os.getpid()}) == 2
 
 
+@slow
 def test_many_small_files_share_shards(tmp_path):
     for n in range(600):
         save(tmp_path / "raw" / f"{n:03}.jsonl", rows(1, n))

@@ -60,8 +60,9 @@ def test_the_pixels_are_the_same_in_every_kind_of_process(url):
     assert [plain(list(loader)) for loader in loaders] == [expected] * len(loaders)
 
 
-@pytest.mark.parametrize("options", [{}, pytest.param({"num_workers": 2}, marks=slow)], ids=str)
-@pytest.mark.parametrize("transform", [None, pytest.param(dict, marks=slow)])
+@slow
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2}], ids=str)
+@pytest.mark.parametrize("transform", [None, dict])
 def test_a_reader_gives_them_too(url, readers, options, transform):
     loader = ss.Loader(make(url, transform=transform), **options)
     assert plain(list(loader)) == plain(list(make(url)))

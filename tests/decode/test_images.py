@@ -57,6 +57,7 @@ def test_random_crops_have_torchvisions_areas_and_shapes_and_half_are_flipped(tm
     assert abs(images[:, :2].float().mean() - 127.5) < 5
 
 
+@slow
 @pytest.mark.parametrize("size", [(300, 400), (1100, 900)])
 @pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_rows": 1, "subsampling": 0}])
 def test_a_jpegs_random_crop_equals_that_of_its_whole_pixels(tmp_path, size, options):

@@ -119,6 +119,7 @@ def base(request, tmp_path):
     return str(tmp_path / "data") if request.param == "disk" else request.getfixturevalue(request.param)
 
 
+@slow
 def test_patterns_give_what_bash_gives(tmp_path, base):
     expected = bash(PATTERNS, write(tmp_path / "data", PATHS))
     assert [found(base, pattern) for pattern in PATTERNS] == expected

@@ -110,6 +110,7 @@ def repeated(rows, size, shape):
     return pa.table({"id": np.arange(rows), "text": column})
 
 
+@slow
 @pytest.mark.parametrize("shape", ["plain", "list", "struct"])
 @pytest.mark.parametrize(
     ("name", "options"),

@@ -6,6 +6,7 @@ import pytest
 import zstandard
 
 from streamshard import InputError
+from tests.full import slow
 from tests.inputs.converting import lines_of, numbered, samples, skipping
 from tests.internals.inputs import shrink
 
@@ -27,6 +28,7 @@ def test_encodings_and_line_ends_give_the_same_lines(tmp_path, encoding, mark, e
     assert read(path, slice_bytes=7, encoding=None if mark else encoding) == EXPECTED
 
 
+@slow
 def test_any_cut_into_parts_and_chunks_gives_each_line_once_with_its_number(tmp_path):
     path = tmp_path / "a.txt"
     path.write_bytes(TEXT.replace("\n", "\r\n").encode())

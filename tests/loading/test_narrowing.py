@@ -168,6 +168,7 @@ def test_a_view_that_is_not_narrower_is_refused_with_the_way_that_works(url, rec
             loader(view, state)
 
 
+@slow
 @pytest.mark.parametrize("way", ["reader", "workers", "stock"])
 def test_every_way_to_read_goes_on_alike(url, way, readers):
     def dataset(view):
@@ -278,6 +279,7 @@ FOLLOWED_BY = {
 }
 
 
+@slow
 @pytest.mark.parametrize("recipe", [False, True])
 @pytest.mark.parametrize("then", FOLLOWED_BY)
 @pytest.mark.parametrize(("count", "arranged"), [(60, sorted), (1500, list)])

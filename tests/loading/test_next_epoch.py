@@ -7,6 +7,7 @@ import pytest
 
 import streamshard as ss
 from tests.datasets import long_tailed, plain, write_tokens
+from tests.full import slow
 
 
 @pytest.fixture(scope="module")
@@ -49,6 +50,7 @@ def test_the_next_epoch_is_read_early_and_once_with_the_same_batches(url, option
     assert slow.metrics()["bytes_fetched"] == quick.metrics()["bytes_fetched"]
 
 
+@slow
 @pytest.mark.parametrize(
     "move",
     [

@@ -14,7 +14,7 @@ from tests.loading.test_recipes import ranks_of, take
 
 LENGTHS = {"text": long_tailed(300, 1, longest=200), "chats": long_tailed(260, 2, longest=40), "few": [30, 7, 22]}
 NAMES = list(LENGTHS)
-SEEDS = [pytest.param(seed, marks=[slow] * (seed >= 4)) for seed in range(16)]
+SEEDS = [pytest.param(seed, marks=[slow] * (seed >= 2)) for seed in range(16)]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
 

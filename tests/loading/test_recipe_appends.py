@@ -15,7 +15,7 @@ from tests.loading.test_recipes import ranks_of, take
 from tests.specified import cursor_message
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # These small buffers draw advice.
-SEEDS = [pytest.param(seed, marks=[slow] * (seed >= 3)) for seed in range(16)]
+SEEDS = [pytest.param(seed, marks=[slow] * (seed >= 1)) for seed in range(16)]
 KINDS = {
     "fixed": [{"batch_size": 2}, {"batch_size": 5}],
     "packed": [{"pack": 16, "batch_size": 2}, {"pack": 40, "batch_size": 1}],
@@ -195,7 +195,8 @@ def test_a_list_may_grow_before_its_source_has_given_anything(tmp_path, steps):
     assert found == [n for n in range(40) if n not in (3, 20, 31, 35)]
 
 
-@pytest.mark.parametrize("new", [pytest.param(90, marks=slow), 900])
+@slow
+@pytest.mark.parametrize("new", [90, 900])
 @pytest.mark.parametrize("options", POOLED, ids=str)
 def test_a_round_of_pools_ends_where_the_new_samples_do(tmp_path, options, new):
     def resumed(state):

@@ -44,6 +44,7 @@ def names_in(steps):
     return {list(SIZES)[number] for number in sources - {-1}}
 
 
+@slow
 @pytest.mark.parametrize("seed", range(cases(6)))
 @pytest.mark.parametrize("kind", KINDS)
 def test_no_call_edit_or_layout_repeats_or_skips_anything(recipe, kind, seed):
@@ -240,6 +241,7 @@ def test_a_thousand_calls_leave_a_small_cursor(recipe):
     assert plain(list(resumed)) == plain(list(loader))
 
 
+@slow
 @pytest.mark.parametrize("kind", ["packed", "whole", "fixed"])
 def test_a_loader_goes_back_to_the_cursors_of_other_calls(recipe, kind):
     run = recipe((200, None))

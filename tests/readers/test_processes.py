@@ -123,9 +123,10 @@ for batch in loader:
 """
 
 
+@slow
 @pytest.mark.parametrize(
     ("ending", "workers"),
-    [(signal.SIGKILL, 0), pytest.param(signal.SIGKILL, 1, marks=slow), pytest.param(signal.SIGINT, 1, marks=slow)],
+    [(signal.SIGKILL, 0), (signal.SIGKILL, 1), (signal.SIGINT, 1)],
 )
 def test_a_script_with_no_guard_leaves_no_reader_however_it_ends(url, tmp_path, ending, workers):
     (script := tmp_path / "train.py").write_text(UNGUARDED)

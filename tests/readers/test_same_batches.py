@@ -94,6 +94,7 @@ def language_model(url, workers, **options):
     return ss.Loader(ss.Dataset(url, **options), num_workers=workers)
 
 
+@slow
 def test_two_readers_share_the_lanes_and_read_each_block_once(tokens):
     options = {"pack": None, "batch_size": 8, "buffer_size": 2_000_000}
     threads, loader = language_model(tokens, 0, **options), language_model(tokens, 2, **options)
@@ -118,6 +119,7 @@ def test_a_reader_runs_the_ready_made_transforms_without_torch_and_outlives_an_e
         assert "libtorch" not in maps.read()
 
 
+@slow
 def test_iterations_that_are_broken_off_or_overlap_keep_their_batches_and_give_their_memory_back(tokens):
     expected, loader = plain(list(language_model(tokens, 0))), language_model(tokens, None)
     before = shared_bytes()

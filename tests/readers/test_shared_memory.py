@@ -295,6 +295,7 @@ os._exit(0)
 """
 
 
+@slow
 def test_ctrl_c_during_a_fork_leaves_no_lock_held(url):
     done = subprocess.run([sys.executable, "-c", INTERRUPTED_FORK, url], capture_output=True, text=True)
     assert "KeyboardInterrupt" in done.stderr

@@ -43,7 +43,8 @@ def assert_whole(batches):
     assert sorted(ids_of(batches, "id")) == list(range(SAMPLES))
 
 
-@pytest.mark.parametrize("workers", [None, pytest.param(1, marks=slow)])
+@slow
+@pytest.mark.parametrize("workers", [None, 1])
 def test_a_stopped_reader_runs_into_the_timeout_and_the_run_can_go_on(url, workers):
     loader, kept = make(url, dict, num_workers=workers, timeout=3), []
     with pytest.raises(ss.StreamshardError, match=r"timed out: .* timeout=3 seconds"):
@@ -108,6 +109,7 @@ def test_metrics_count_the_requests_of_an_iteration_that_was_broken_off(served):
     assert loader.metrics()["bytes_fetched"] - before == served.proxy.counts()["bytes"]
 
 
+@slow
 def test_an_outage_between_two_epochs_does_not_fail_the_second(served):
     write(served.folder)
     loader = make(ss.open(served.url, retry_deadline=1))
@@ -120,6 +122,7 @@ def test_an_outage_between_two_epochs_does_not_fail_the_second(served):
     assert_whole(loader)
 
 
+@slow
 def test_a_relative_path_and_cache_dir_outlast_a_change_of_directory(served, tmp_path, monkeypatch):
     write(served.folder)
     monkeypatch.chdir(served.folder.parent)

@@ -55,6 +55,7 @@ def legs(draw):
     return legs
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:Batches will fill")
 @pytest.mark.parametrize("view", VIEWS)
 @settings(max_examples=6)

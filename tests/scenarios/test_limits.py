@@ -94,6 +94,7 @@ def with_process(batch):
     return {**batch, "process": torch.tensor(os.getpid())}
 
 
+@slow
 @pytest.mark.parametrize("when", ["in a pass", "between passes"])
 def test_the_pass_after_a_persistent_worker_was_killed_works(tmp_path, when):
     dataset = ss.Dataset(write_tokens(tmp_path, [1] * 60), batch_size=2, transform=with_process, with_ids=True)

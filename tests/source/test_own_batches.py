@@ -158,6 +158,7 @@ def test_the_batches_may_be_of_windows(source):
         dataset([0, 1]).load_state_dict(dataset([-1, 0]).state_dict(step=1))
 
 
+@slow
 @pytest.mark.parametrize("large", [False, True])
 def test_data_that_fits_is_read_once_and_plan_says_what_more_costs(tmp_path, large):
     draw, size = random.Random(0), 20_000 if large else 2000

@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import streamshard as ss
 from tests.datasets import write_tokens
+from tests.full import slow
 from tests.processes import run_on_ranks
 
 MESHES = {
@@ -42,6 +43,7 @@ def read_on_meshes(url):
     return results
 
 
+@slow
 def test_ranks_share_batches_along_a_model_and_split_them_along_the_data(tmp_path):
     url = write_tokens(tmp_path, [3] * 16)
     for process, results in enumerate(run_on_ranks(read_on_meshes, 4, url)):

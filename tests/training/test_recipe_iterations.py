@@ -50,9 +50,8 @@ def taken(batches, count=None):
     return list(map(plain, itertools.islice(batches, count)))
 
 
-@pytest.mark.parametrize(
-    ("context", "kind"), [*(("fork", kind) for kind in KINDS), pytest.param("spawn", KINDS[0], marks=slow)], ids=str
-)
+@slow
+@pytest.mark.parametrize(("context", "kind"), [*(("fork", kind) for kind in KINDS), ("spawn", KINDS[0])], ids=str)
 def test_workers_give_the_same_batches_after_an_edit(urls, context, kind):
     options = kind | {"transform": with_noise, "sample_transform": dict}
     whole = taken(ss.Loader(edited(urls, **options)))

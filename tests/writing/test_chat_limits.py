@@ -57,6 +57,7 @@ def test_a_chat_that_takes_too_long_is_skipped_but_a_template_that_always_does_i
         job([too_slow] * 100, **options)
 
 
+@slow
 @on_linux
 def test_the_users_process_gets_no_limit_and_keeps_no_child(job):
     import resource

@@ -142,7 +142,13 @@ def test_a_script_with_no_guard_leaves_no_reader_however_it_ends(url, tmp_path, 
 
 
 @slow
-def test_after_ctrl_c_at_any_moment_the_loader_still_gives_the_right_batches(url):
+def test_after_ctrl_c_at_any_moment_the_loader_still_gives_the_right_batches(url, monkeypatch):
+    def unless_interrupt(swallowed, report=sys.unraisablehook):
+        """pytest keeps what a finalizer has swallowed, and so, through its frames, the loader and its reader."""
+        if swallowed.exc_type is not KeyboardInterrupt:
+            report(swallowed)
+
+    monkeypatch.setattr(sys, "unraisablehook", unless_interrupt)
     expected = numbers(make(url, num_workers=0))
     before = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:

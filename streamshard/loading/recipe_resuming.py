@@ -40,10 +40,7 @@ def resume(plan: RecipePlan, taken: RecipeCursor) -> tuple[Origin, int]:
     found = None if changed else _unedited(plan, taken)
     origin, step = found or _edited(plan, taken, grown, narrowed)
     run = plan.run(origin)
-    if ended_rounds(origin.sources):  # If one that still counts cannot be planned again, say so before any batch.
-        states = plan.cursor(run, step).at_round_start()
-        for ended in ended_rounds(_tidied(plan, one) for one in states if one.name in plan.names):
-            plan.replanned(ended)
+    _replan_ended_rounds(plan, run, step)
     if taken.whole == plan.digest:  # The digest leaves out `max_passes`, which may be new.
         plan.limits.check_each(run)
         plan.limits.check_shared(run)
@@ -66,6 +63,15 @@ def steer(plan: RecipePlan, taken: RecipeCursor, shares: Floats) -> tuple[Origin
     round_steps = edits.round_steps_after(taken.origin, origin)
     steering = Steering(phase, plan.written_weights(phase), weights, round_steps)
     return replace(origin, steering=steering), step
+
+
+def _replan_ended_rounds(plan: RecipePlan, run: RecipeRun, step: int) -> None:
+    """Plans the ended rounds whose leftovers are not used up by a step, so that a refusal comes before any batch."""
+    if not ended_rounds(run.origin.sources):
+        return
+    listed = (one for one in plan.cursor(run, step).at_round_start() if one.name in plan.names)
+    for ended in ended_rounds(_tidied(plan, one) for one in listed):
+        plan.replanned(ended)
 
 
 def _still_holds(plan: RecipePlan, steering: Steering) -> bool:
@@ -142,7 +148,7 @@ def _edited(
 ) -> tuple[Origin, int]:
     """The origin and step of a new run that goes on from a cursor, given the sources appended to or narrowed."""
     in_round = dict(taken.round.counts).keys()
-    if in_round <= set(plan.names) and ending.holds_repeats(taken, grown, plan.supply):
+    if grown and in_round <= set(plan.names) and ending.holds_repeats(taken, grown, plan.supply):
         states = [_tidied(plan, one) for one in taken.at_round_start() if one.name in in_round]
         taken = ending.with_round_ended(taken, plan.ended_round(taken.round, states))
     known_narrowings = len(taken.round.narrowed)

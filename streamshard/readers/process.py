@@ -227,7 +227,7 @@ def _stop(
         return
     process.kill()
     _has_ended(process, wait=True)
-    process.poll()
+    process.poll()  # Collects it, which `_has_ended` does not.
     for connection in list(connections):
         connection.close()
     file.trim()

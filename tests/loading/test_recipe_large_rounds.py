@@ -83,6 +83,14 @@ def test_a_source_of_a_stored_round_may_be_narrowed(tmp_path):
     assert others == {n for n in range(5000, 5070) if n % 3 != 1}
 
 
+def test_a_stored_round_is_refused_without_the_views_that_its_sources_had(tmp_path):
+    run = Run(tmp_path)
+    message = cursor_message(run.state["cursor"])
+    message.ended[0].sources[0].data = bytes(8)
+    with pytest.raises(ss.CursorMismatchError, match="needs the view that 'other' had then"):
+        run.resumed({"cursor": cursor_text(message)})
+
+
 def test_a_stored_round_that_comes_out_differently_is_refused(tmp_path):
     run = Run(tmp_path)
     message = cursor_message(run.state["cursor"])

@@ -35,6 +35,7 @@ class PoolLeftover(Front):
         self.rest, self.start = without_used_fronts(rest, marks.start)
         self.marks = marks._replace(start=self.start)
         self._read_marks = functools.cache(read_marks)
+        # In Python 3.11 all instances share the lock of a `cached_property`, and these two may wait for each other.
         self._samples = functools.cache(self._read_samples)
         self._deck_bounds = functools.cache(self._find_deck_bounds)
         self.size = marks.undelivered
